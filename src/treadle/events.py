@@ -1,6 +1,6 @@
 """The kinds of event in an episode, and ready-made contracts over them."""
 
-from treadle.tasks.events.contracts import at_most, before, never
+from treadle.tasks.events.contracts import at_most, before, never, where
 from treadle.tasks.events.kinds import (
     Aggregate,
     Event,
@@ -24,4 +24,5 @@ __all__ = [
     "at_most",
     "before",
     "never",
+    "where",
 ]

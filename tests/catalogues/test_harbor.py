@@ -163,6 +163,7 @@ def test_tasks_that_need_more_are_left_out_by_name(tmp_path, capsys):
         "system": ({"environment/Dockerfile": "FROM debian\nCOPY data /usr/bin"}, "read-only"),
         "shown": ({"environment/Dockerfile": "FROM debian\nCOPY data /tests"}, "where the agent"),
         "outside": ({"environment/Dockerfile": "FROM debian\nCOPY ../tests /app"}, "not there"),
+        "bare": ({"task.toml": None}, "it has no task.toml"),
         "unproven": (installing | {"solution/solve.sh": None}, "has no solution to show"),
         "lacking": (installing | {"solution/solve.sh": "sortwell"}, "sortwell: command not found"),
     }
@@ -175,7 +176,7 @@ def test_tasks_that_need_more_are_left_out_by_name(tmp_path, capsys):
     rows = harbor.rows(str(tmp_path), {}, None, held_out=False)
     assert rows == [{"task": "works", "prompt": "Sort the words into sorted.txt.\n"}]
     heading, *lines = capsys.readouterr().err.splitlines()
-    assert heading.startswith("Left out 9 of 10 tasks")
+    assert heading.startswith("Left out 10 of 11 tasks")
     told = dict(line.strip().split(": ", maxsplit=1) for line in lines)
     for name, (_, reason) in reasons.items():
         assert reason in told[name]

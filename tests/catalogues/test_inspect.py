@@ -1,5 +1,6 @@
 """`inspect:FILE.py@TASK`, with the real package."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from treadle.errors import UserError
 from treadle.provenance.fingerprints import code_fingerprints
 from treadle.tasks.catalogues import inspect_tasks
 from treadle.tasks.catalogues.own_process import stop_servers
+from treadle.tasks.catalogues.sandbox_relay import _RelayedSandbox
+from treadle.tasks.scoring import UserCode
+from treadle.tasks.settings import RewardSettings
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +79,16 @@ def test_a_task_with_an_image_is_refused():
     with pytest.raises(UserError, match="needs a 'docker' sandbox of its own making"):
         inspect_tasks.check(f"{FILE}@with_an_image", {})
     stop_servers()
+
+
+def test_a_command_that_is_too_long_to_start_gives_the_model_an_error():
+    with ExitStack() as stack:
+        outcome = _RelayedSandbox(stack).run(["bash", "-c", "#" * 140_000], "", ".", {}, None)
+    assert outcome["exit_code"] == 126
+    assert "too long" in outcome["stderr"]
+
+
+@pytest.mark.parametrize("task", [f"inspect:{FILE}@words", "verifiers:words"])
+def test_inline_is_refused_before_anything_starts(task):
+    with pytest.raises(UserError, match="Remove inline"):
+        UserCode(RewardSettings(task=task, inline=True))

@@ -1,7 +1,9 @@
 """TextArena's real games, and through them how a catalogue's task reaches each command."""
 
 import random
+import sqlite3
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 import nltk
@@ -48,6 +50,15 @@ def test_in_an_evaluation_the_model_has_one_seat_against_the_opponent(seat, role
     assert [call.role for call in episode.calls[:2]] == roles
     assert episode.reward == reward
     assert episode.logged[f"seat{seat}/won"] == episode.logged["won"] == (reward == 1)
+
+
+def test_the_player_that_fills_its_context_loses():
+    model = sampler(
+        ["[0 1]", "[1 1] " + "and so on " * 300, "[0 1]"], max_tokens=4000, max_context=3000
+    )
+    (episode,) = play_rows(model, [{"seed": 0, "seat": 1}], task=NIM, inline=True)
+    assert episode.logged["limit_reached"] == 1
+    assert episode.role_rewards == {"player0": 1, "player1": -1}
 
 
 def test_games_in_one_process_draw_as_each_would_alone():
@@ -117,6 +128,11 @@ def test_a_game_trains_resumes_and_is_scored_against_its_start_from_both_seats(b
     # Random weights make no valid move, so whoever begins forfeits.
     scores = treadle.evaluate("run", data="catalogue:4")
     assert (scores["log/seat0/won"], scores["log/seat1/won"], scores["reward"]) == (0, 1, 0)
+    assert scores["role/opponent/reward"] == 0
+    # The model makes no move in the games that the opponent begins.
+    with closing(sqlite3.connect("run/episodes.db")) as database:
+        query = "SELECT DISTINCT completion FROM episodes WHERE roles = '[\"opponent\"]'"
+        assert database.execute(query).fetchall() == [("",)]
 
 
 def test_given_settings_win_and_a_named_opponent_plays_in_training_too(byte_model):

@@ -58,6 +58,7 @@ def test_only_the_given_flags_become_settings(line, expected, monkeypatch):
         ("train --out '--system=a b'", "--out: expected one argument"),
         ("train --out", "--out: expected one argument"),
         ("train -lr 1", "does not take '-lr'. Did you mean '--lr'?"),
+        ("rollout --group-size 2", "for each row is --samples."),
         ("train --group 2", "does not take '--group'"),
         ("train --reward-weights 1 -1", "does not take '-1'"),
         ("train recipe.toml --data a b", "does not take 'b'. For several values, repeat the flag."),

@@ -120,6 +120,14 @@ def test_a_warning_applies_again_when_its_condition_returns_or_its_end_is_rewoun
     assert log.read()[0] == {"step": 0, "message": "A worker was lost."}
 
 
+def test_a_run_that_samples_nothing_is_not_told_to_sample_faster():
+    steps = [{"step": 1, "rollouts": 0, "learn_seconds": 1, "sample_seconds": 3}]
+    report = time_report(steps, steps, {"algorithm": "sft"})
+    assert "The bottleneck is preparing rows." in report
+    assert "sampling" not in report
+    assert "--workers" not in report
+
+
 def test_evaluation_and_checkpoints_have_their_share_of_the_time():
     step = {"step_seconds": 18, "learn_seconds": 12, "sample_seconds": 6, "checkpoint_seconds": 3}
     steps = [step | {"step": 1}, step | {"step": 2, "validation_seconds": 28}]

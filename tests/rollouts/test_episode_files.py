@@ -138,7 +138,7 @@ def test_a_resume_samples_the_same_and_refuses_other_work(plain, model_folder):
         (other_model, {}, "its model\\."),
         (model_folder, {"data": settings["data"][::-1]}, "its data\\."),
         (model_folder, {"reward": lambda completion: 1.0}, "its task\\."),
-        (model_folder, {"temperature": 1.0}, "its settings\\."),
+        (model_folder, {"temperature": 1.0}, r"its temperature \(0\.\d+ there, 1\.0 now\)\. Undo"),
     ]:
         with pytest.raises(treadle.UserError, match=f"differed in {what}"):
             treadle.rollout(model, **settings | change)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import random
 from functools import partial
@@ -182,7 +183,7 @@ def test_contracts_name_the_first_breaking_step_and_reward_its_reply():
         )
         broken |= episode.events.check(
             alone=events.never(events.Spawn),
-            no_c=events.never(lambda event: "'c'" in repr(event)),
+            no_c=events.never(events.where(lambda event: "'c'" in repr(event))),
         )
         episode.log(steps={name: event.step for name, event in broken.items()})
         return -len(broken)
@@ -214,6 +215,50 @@ def test_a_contract_given_at_the_start_counts_when_a_limit_ends_the_task():
     episode = play(model, task=task, failure_reward=-5)
     assert (episode.reward, episode.logged["broke/one_search"]) == (-5, 1)
     assert [turn.reward for turn in episode.turns.values()] == [0, -1, 0]
+
+
+class Mailbox:
+    def __init__(self):
+        self.sent = []
+
+    def send(self, to: str, text: str = ""):
+        self.sent.append(to)
+        return "sent"
+
+
+def test_a_function_means_its_tool_and_is_never_run_and_an_unknown_name_is_pointed_out():
+    def task(episode, row):
+        mailbox = Mailbox()
+        episode.chat("go")
+        episode.events.check(
+            method=events.never(mailbox.send),
+            fixed=events.never(functools.partial(mailbox.send, text="hello")),
+            plain=events.before(mailbox.send, search),
+            misspelt=events.never("serch"),
+        )
+        episode.run("go", [mailbox.send, search])
+        return len(mailbox.sent)
+
+    episode = play(sampler(["ok", call("send", to="me"), "done"]), task=task)
+    assert episode.reward == 1
+    assert [episode.logged[f"broke/{name}"] for name in ("method", "fixed", "plain")] == [1, 1, 0]
+    (notice,) = [notice for notice in episode.notices if "contract" in notice]
+    assert "'serch'" in notice
+    assert "Did you mean 'search'?" in notice
+    with pytest.raises(TypeError, match=r"events\.where"):
+        events.never(lambda event: True)
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda tool: tool, lambda tool: events.never(events.where(tool))]
+)
+def test_a_tool_is_not_run_as_a_contract_or_a_predicate(misuse):
+    def task(episode, row):
+        mailbox = Mailbox()
+        episode.run("go", [mailbox.send])
+        episode.events.check(no_mail=misuse(mailbox.send))
+
+    assert "would run the tool send" in play(sampler(["ok"]), task=task).failure.detail
 
 
 async def forgets_to_be_plain(event, earlier):

@@ -103,6 +103,8 @@ class Subcommand(click.Command):
             return f"{name} has no flag. Write: --set {name}.NAME=VALUE"
         if name == "max_action_change":
             hint = " That limit is set in training, and the policy keeps it from then on."
+        elif name == "group_size" and "--samples" in self.flags():
+            hint = " Here the number of episodes for each row is --samples."
         elif word.startswith("-"):
             hint = did_you_mean(word, self.flags())
         elif "--data" in self.flags() and Path(word).is_file():

@@ -45,22 +45,30 @@ def time_report(steps: list[Metrics], lines: list[Metrics], recipe: Mapping[str,
     total = sum(seconds.values())
     ranked = sorted(seconds, key=lambda activity: -seconds[activity])
 
+    names = ACTIVITY_NAMES
+    # Such a run spends this time on reading its rows and turning them into tokens.
+    samples_nothing = all(step.get("rollouts") == 0 for step in recent_steps)
+    if samples_nothing:
+        names = ACTIVITY_NAMES | {"sample": "preparing rows"}
+
     shares = []
     for activity in ranked:
         # A smaller share would be shown as 0%.
         if seconds[activity] >= total / 200:
-            shares.append(f"{ACTIVITY_NAMES[activity]} {seconds[activity] / total:.0%}")
+            shares.append(f"{names[activity]} {seconds[activity] / total:.0%}")
 
     bottleneck = ranked[0]
     if bottleneck == "evaluate":
         remedy = _evaluation_remedy(recipe)
     elif bottleneck == "checkpoint":
         remedy = _checkpoint_remedy(recipe)
+    elif bottleneck == "sample" and samples_nothing:
+        remedy = "Fewer or shorter rows would take less time."
     elif is_control(recipe):
         remedy = _control_remedy(bottleneck, steps[-1], recipe)
     else:
         remedy = _language_remedy(bottleneck, steps[-1], recipe)
-    return f"Time: {', '.join(shares)}.\nThe bottleneck is {ACTIVITY_NAMES[bottleneck]}. {remedy}"
+    return f"Time: {', '.join(shares)}.\nThe bottleneck is {names[bottleneck]}. {remedy}"
 
 
 def _steps_in_present_layout(steps: list[Metrics]) -> list[Metrics]:

@@ -2,6 +2,7 @@
 
 import re
 from statistics import fmean
+from typing import Any
 
 from treadle.config.files import read_recipe
 from treadle.config.recipe import is_control
@@ -14,6 +15,7 @@ from treadle.runtime.metrics.ranking import unscored_episodes
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import ROWS_CHANGED_AT, RunFolder
 from treadle.runtime.storage.warning_log import ENDED_AT
+from treadle.tasks.messages import text_with_calls
 
 SAMPLE_ANSWERS = 3
 PROMPT_WIDTH = 110  # characters
@@ -257,17 +259,24 @@ def _is_guessing(episodes: list[EpisodeRecord]) -> bool:
     """Return True if all rows got one answer, which suited some better than others."""
     answers = set()
     for episode in episodes:
-        answers.add(tuple(call["text"] for call in episode.detail["calls"]))
+        answers.add(tuple(call["text"] for call in _trained_calls(episode)))
     rewards = {episode.reward for episode in episodes if episode.reward is not None}
     return len(answers) == 1 and len(rewards) > 1
 
 
+def _trained_calls(episode: EpisodeRecord) -> list[dict[str, Any]]:
+    return [call for call in episode.detail["calls"] if not call.get("is_frozen")]
+
+
 def _last_reply(episode: EpisodeRecord) -> str:
-    """Return an excerpt of the last reply, or of each role's if the episode has roles."""
+    """Return an excerpt of the last reply, or of each role's. Frozen policies' are left out."""
+    if episode.detail["calls"] and not _trained_calls(episode):
+        return "(it ended before the model's turn)"
     replies = {}
     for conversation in episode.detail.get("conversations", ()):
-        role = episode.detail["calls"][conversation["call"]]["role"]
-        replies[role] = conversation["messages"][-1]["content"]
+        call = episode.detail["calls"][conversation["call"]]
+        if not call.get("is_frozen"):
+            replies[call["role"]] = text_with_calls(conversation["messages"][-1])
     if not replies:
         return excerpt(episode.completion, REPLY_WIDTH)
     width = REPLY_WIDTH // len(replies)

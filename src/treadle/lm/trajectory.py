@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from treadle.runtime.extensions import with_extensions
 from treadle.runtime.groups import Codec, Group, Lease
-from treadle.tasks.messages import Message
+from treadle.tasks.messages import Message, text_with_calls
 from treadle.tasks.rewards.scores import Failure, StoredEvent, Turn
 
 DEMONSTRATED = "demonstrated"  # the end reason of a call that was not sampled
@@ -112,6 +112,8 @@ class Trajectory:
     calls: list[Call] = field(default_factory=list)
     # The last call's conversation, with its reply.
     messages: list[Message] = field(default_factory=list)
+    # The trained model's last reply that a frozen policy's call has followed.
+    reply_before_frozen: Message | None = None
     # An excluded episode has a failure and no reward.
     reward: float | None = None
     failure: Failure | None = None
@@ -176,6 +178,13 @@ class Trajectory:
     def roles(self) -> list[str]:
         """Return the roles that made its calls, in the order of their first."""
         return list(dict.fromkeys(call.role for call in self.calls))
+
+    @property
+    def last_reply(self) -> str:
+        """Return the trained model's last reply, with any calls to tools. It may have made none."""
+        if self.calls and self.calls[-1].is_frozen:
+            return text_with_calls(self.reply_before_frozen) if self.reply_before_frozen else ""
+        return text_with_calls(self.messages[-1]) if self.messages else ""
 
     def reward_of(self, role: str) -> float | None:
         """Return a role's own reward, or else the episode's."""

@@ -201,3 +201,11 @@ def _checked_text(text: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"holds half of a Unicode character ({text[error.start]!a})") from None
     return text
+
+
+def text_with_calls(reply: Message) -> str:
+    """Return a reply's text for people to read, with a line for each of its calls to tools."""
+    lines = [reply["content"]]
+    for call in reply.get("tool_calls") or ():
+        lines.append(json.dumps(call["function"], ensure_ascii=False, default=str))
+    return "\n".join(filter(None, lines))

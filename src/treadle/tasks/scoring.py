@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
-from treadle.tasks.catalogues.table import check_catalogue_task, is_catalogue_task
+from treadle.tasks.catalogues.table import (
+    check_catalogue_task,
+    is_catalogue_task,
+    refuse_to_run_inline,
+)
 from treadle.tasks.chat import Listen
 from treadle.tasks.checks import check_command_line, check_reward, check_task
 from treadle.tasks.commands.task import RESULT_COLUMNS, check_access, command_of, run_command
@@ -53,6 +57,8 @@ class UserCode:
 
         self.reward_specs: dict[str, RewardSpec] = {}  # by task name
         for name, task_settings in mix.items():
+            if settings.inline and is_catalogue_task(task_settings.task):
+                refuse_to_run_inline(task_settings.task)
             if task_settings.task is None:
                 self.reward_specs[name] = self._add_rewards(task_settings)
             else:

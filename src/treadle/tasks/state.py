@@ -59,6 +59,7 @@ class EpisodeState:
         if only_counts_tokens:
             return future
         self._request_times.append(time.monotonic())
+        self.log.tool_names.update(request.tool_names)
         # The caller gets a second future, so that it never has a reply that is not yet recorded.
         recorded: Future[Reply] = Future()
         recorded.add_done_callback(lambda _: future.cancel())

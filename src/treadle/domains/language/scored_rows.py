@@ -1,6 +1,5 @@
 """What an evaluation has found: each row's replies and rewards, and their means."""
 
-import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -111,7 +110,7 @@ class ScoredRows:
                 place=example.place,
                 prompt=_prompt_text(example, episode),
                 answer=answer,
-                reply=_reply_text(episode),
+                reply=episode.last_reply if episode.calls else "",
                 reward=reward,
                 is_right=self._is_right(reward),
                 end_reason=end_reason(episode, group),
@@ -129,13 +128,3 @@ def _prompt_text(example: Example, episode: Trajectory) -> str:
         messages = next(iter(episode.conversations.values()), episode.messages)
     texts = (message["content"] for message in messages if message["role"] == "user")
     return str(next(texts, "")).replace(IMAGE_MARK, "[image] ")
-
-
-def _reply_text(episode: Trajectory) -> str:
-    """Return the episode's last reply, with any calls to tools."""
-    if not episode.calls:
-        return ""
-    message = episode.messages[-1]
-    calls = [call["function"] for call in message.get("tool_calls", [])]
-    lines = [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
-    return "\n".join(filter(None, lines))

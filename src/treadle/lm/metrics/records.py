@@ -51,9 +51,6 @@ def _record(
     step: int, group: Group, member: int, episode: Trajectory, detokenizer_of: DetokenizerOf
 ) -> EpisodeRecord:
     was_cut_short = group.dropped not in (None, FILTERED)
-    completion = ""
-    if episode.messages:
-        completion = episode.messages[-1]["content"]
     return EpisodeRecord(
         step=step,
         split=group.lease.work.split,
@@ -61,7 +58,7 @@ def _record(
         member=member,
         reward=None if was_cut_short else episode.reward,
         end_reason=end_reason(episode, group),
-        completion=completion,
+        completion=episode.last_reply,
         detail=_detail(group, episode, detokenizer_of),
         prompt=_first_prompt(episode),
         advantage=episode.advantage,

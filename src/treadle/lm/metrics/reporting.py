@@ -110,7 +110,12 @@ def _role_metrics(episodes: list[Trajectory]) -> Metrics:
     all_calls = _calls_of(episodes)
     for role in roles:
         calls = [call for call in all_calls if call.role == role]
-        rewards = [episode.reward_of(role) for episode in episodes if role in episode.roles]
+        # A role may have a reward and no call, as when it wins a game before its first move.
+        rewards = [
+            episode.reward_of(role)
+            for episode in episodes
+            if role in episode.roles or role in episode.role_rewards
+        ]
         prefix = f"role/{role or UNNAMED}"
         result[f"{prefix}/reward"] = _mean(reward for reward in rewards if reward is not None)
         result[f"{prefix}/calls"] = len(calls) / len(episodes)

@@ -57,7 +57,7 @@ class RemoteSampler:
             raise BadRequest("another provider's tokens cannot be counted")
         if chat.top_logprobs is not None:
             raise BadRequest("another provider's logprobs are not passed on")
-        recorder.admit()
+        recorder.admit(chat)
         recorder.add_notices(chat.notices)
         future = self._threads.submit(self._provider.complete, self._body(recorder, chat))
         self._running[future] = _ProviderCall(recorder, chat, on_reply)

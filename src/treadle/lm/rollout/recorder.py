@@ -73,12 +73,14 @@ class Recorder:
         failure = self.trajectory.failure
         return self._attempts > 1 or (failure is not None and failure.reason == "crash")
 
-    def admit(self) -> str:
+    def admit(self, chat: ChatRequest) -> str:
         """Count a call, and return a seed of its own."""
         if self._calls_admitted >= self._max_calls:
-            raise LimitReached(
-                f"the episode has made its {self._calls_admitted} model calls (max_calls)"
-            )
+            limit = f"the episode asked for more than its {self._max_calls} model calls (max_calls)"
+            is_from_gateway = bool(chat.id)
+            if is_from_gateway:
+                limit += ", where each of a request's n choices is a call"
+            raise LimitReached(limit)
         self._calls_admitted += 1
         return f"{self._seed}/{self._calls_admitted}"
 
@@ -123,6 +125,8 @@ class Recorder:
         reply.role = chat.role
         if chat.id:
             self.tool_calls |= {tool_call.id: tool_call for tool_call in reply.tool_calls}
+        if chat.is_frozen and trajectory.calls and not trajectory.calls[-1].is_frozen:
+            trajectory.reply_before_frozen = trajectory.messages[-1]
         trajectory.messages = reply.messages
         if chat.role or trajectory.conversations:
             self._add_conversation(reply.index, reply.messages)
@@ -160,6 +164,7 @@ class Recorder:
         trajectory.failure = self._failure_of(result)
         if isinstance(result, Failure):
             return
+        self.add_notices(result.notices)
         trajectory.parts = result.parts
         trajectory.logged = result.logged
         trajectory.turns = result.turns

@@ -216,7 +216,7 @@ class CallTranslator:
                 )
         if chat.top_logprobs and not self._constrains:
             raise BadRequest("top_logprobs are served only with --engine builtin")
-        seed = recorder.admit()
+        seed = recorder.admit(chat)
         request = Request(
             prompt.tokens,
             max_tokens,

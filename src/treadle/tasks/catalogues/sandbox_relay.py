@@ -5,6 +5,7 @@ episode's result. `scripts/relayed_sandbox.py` is the other side.
 """
 
 import asyncio
+import errno
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
@@ -92,7 +93,11 @@ class _RelayedSandbox:
             )
         except ValueError as error:
             # The model has written a null character, which no argument can hold.
-            return {"stdout": "", "stderr": str(error), "exit_code": 126, "limit": None}
+            return _not_started(str(error))
+        except OSError as error:
+            if error.errno != errno.E2BIG:
+                raise
+            return _not_started("The command is too long. Keep it under 128 KB.")
         stdout, _, stderr = result.output.partition(mark)
         return {
             "stdout": stdout,
@@ -100,3 +105,8 @@ class _RelayedSandbox:
             "exit_code": result.exit_code,
             "limit": result.limit,
         }
+
+
+def _not_started(reason: str) -> dict[str, Any]:
+    """Return the outcome of a command that could not start, with a shell's exit code for that."""
+    return {"stdout": "", "stderr": reason, "exit_code": 126, "limit": None}

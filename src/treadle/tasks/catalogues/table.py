@@ -38,15 +38,21 @@ class Catalogue(NamedTuple):
     requires: str | None = None  # an optional package
     # A name may be that of a file or a folder, with `@`, `:` or `#` and more after it.
     names_a_path: bool = False
+    # Its episodes call the model over HTTP.
+    needs_gateway: bool = False
 
 
 CATALOGUES: dict[str, Catalogue] = {
     "gem": Catalogue("gem_envs", "gem:game:GuessTheNumber-v0-easy"),
     "openenv": Catalogue("openenv_servers", "openenv:http://127.0.0.1:8000", requires="websockets"),
     "textarena": Catalogue("textarena_games", "textarena:Nim-v0", requires="textarena"),
-    "verifiers": Catalogue("verifiers_tasksets", "verifiers:FOLDER", names_a_path=True),
+    "verifiers": Catalogue(
+        "verifiers_tasksets", "verifiers:FOLDER", names_a_path=True, needs_gateway=True
+    ),
     "nemo-gym": Catalogue("nemo_gym_servers", "nemo-gym:mcqa"),
-    "inspect": Catalogue("inspect_tasks", "inspect:FILE.py@TASK", names_a_path=True),
+    "inspect": Catalogue(
+        "inspect_tasks", "inspect:FILE.py@TASK", names_a_path=True, needs_gateway=True
+    ),
     "harbor": Catalogue("harbor.task", "harbor:FOLDER", names_a_path=True),
 }
 
@@ -85,6 +91,15 @@ def refuse_misspelt_catalogue(task: Function | None) -> None:
         raise UserError(
             f"task: there is no catalogue '{first_part}'.{hint} "
             f"Choose from {', '.join(CATALOGUES)}, or write FILE.py:FUNCTION."
+        )
+
+
+def refuse_to_run_inline(task: str) -> None:
+    """Refuse a catalogue's task that works only in a process of its own."""
+    catalogue, _, _ = task.partition(":")
+    if CATALOGUES[catalogue].needs_gateway:
+        raise UserError(
+            f"{task} needs the gateway, which cannot answer a task that runs inline. Remove inline."
         )
 
 

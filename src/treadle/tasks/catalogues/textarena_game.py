@@ -48,7 +48,7 @@ class Game:
         while isinstance(self._env, textarena.Wrapper):
             self._env = self._env.env
         self._name = name
-        self._shows_replies = not any(kind in HIDE_REPLIES for kind in _training_wrappers(name))
+        self.shows_replies = not any(kind in HIDE_REPLIES for kind in _training_wrappers(name))
         self._players = 0
 
     def reset(self, players: int, seed: int | None) -> None:
@@ -82,7 +82,7 @@ class Game:
         for message in messages:
             sender, text, kind = message
             if kind == ObservationType.PLAYER_ACTION:
-                if sender != seat and self._shows_replies:
+                if sender != seat and self.shows_replies:
                     speaker = self._env.state.role_mapping.get(sender, f"Player {sender}")
                     lines.append(f"[{speaker}] {text}")
             elif kind != ObservationType.GAME_BOARD or message is boards[-1]:

@@ -5,11 +5,12 @@ are the roles `player0`, `player1` and so on. In an evaluation the model takes o
 and the role `opponent` takes the others, since a score against itself would say nothing.
 """
 
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat
 
-from treadle.errors import LimitReached, UserError
+from treadle.errors import ContextFull, LimitReached, UserError
 from treadle.tasks.catalogues.seeds import seed_rows, whole_number_in
 from treadle.tasks.catalogues.textarena_game import Game, describe_game
 from treadle.tasks.data.rows import Row
@@ -52,8 +53,9 @@ async def play(
     if about.players == 1:
         return rewards[0]
 
-    for role, reward in zip(roles, rewards, strict=True):
-        role.reward = reward
+    for role in roles:
+        # The opponent may have several seats.
+        role.reward = fmean(rewards[index] for index, other in enumerate(roles) if other is role)
     if opponent_plays == "never":
         return sum(rewards) / len(rewards)
     if has_opponent:
@@ -93,10 +95,12 @@ async def _take_turns(
 ) -> list[float]:
     """Let the players move until the game ends, and return each one's reward.
 
-    A game that a limit cuts short gives 0 to all.
+    The player that fills a context loses. A game that runs out of turns or calls gives 0 to all.
     """
     conversations: dict[int, list[Message]] = {}  # by seat
     turns = [0] * len(roles)
+    written = [0] * len(roles)  # tokens, by seat
+    loser = None
     own_moves = []  # whether each move was valid, apart from the opponent's
     is_over = False
     while not is_over:
@@ -111,11 +115,14 @@ async def _take_turns(
             messages = opening_messages(row, news)
         try:
             reply = await roles[seat].chat(messages)
-        except LimitReached:
+        except LimitReached as limit:
             episode.log(limit_reached=1)
+            if isinstance(limit, ContextFull):
+                loser = _who_filled_the_context(game, seat, written)
             break
         conversations[seat] = reply.messages
         turns[seat] += 1
+        written[seat] += reply.completion_tokens
 
         is_valid, is_over = game.move(action_in(reply))
         # The outcome alone would seldom tell a model that has yet to learn the rules anything.
@@ -124,9 +131,22 @@ async def _take_turns(
             own_moves.append(is_valid)
 
     episode.log(turns=len(own_moves), invalid_actions=own_moves.count(False), ended=is_over)
+    if loser is not None:
+        return [-1.0 if seat == loser else 1 / (len(roles) - 1) for seat in range(len(roles))]
     if not is_over:
         return [0.0] * len(roles)
     return game.rewards()
+
+
+def _who_filled_the_context(game: Game, seat: int, written: list[int]) -> int | None:
+    """Return the player that wrote the most of what this seat reads, unless nobody wrote any.
+
+    Where players read each other's replies, one could otherwise win by talking too much.
+    """
+    writer = seat
+    if game.shows_replies and written[seat] < max(written):
+        writer = written.index(max(written))
+    return writer if written[writer] else None
 
 
 def _log_outcome(episode: Episode, rewards: list[float], seat: int) -> None:

@@ -4,16 +4,16 @@ import copy
 import math
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.errors import LimitReached
 from treadle.tasks.chat import Reply
-from treadle.tasks.events.contracts import Contract, first_breaking
+from treadle.tasks.events.contracts import Contract, first_breaking, matchers_of
 from treadle.tasks.events.kinds import Event, Message, ToolCall
-from treadle.tasks.functions import user_traceback
+from treadle.tasks.functions import name_of, user_traceback
 from treadle.tasks.rewards.scores import Failure
 
 # A metric is called after each contract.
@@ -37,6 +37,9 @@ class EventLog:
         # The first error of a contract or a hook. It excludes the episode, even if it is caught.
         self.failure: Failure | None = None
         self.lock = threading.RLock()
+        # The names of all tools that the model was offered, and the functions that `run` was given.
+        self.tool_names: set[str] = set()
+        self.tool_functions: list[Any] = []
         # The steps of each reply's tool calls, by the reply's index.
         self._tool_steps: dict[int, list[int]] = {}
 
@@ -76,10 +79,23 @@ class EventLog:
         breaking = {}
         for name in names:
             with self.excluding_on_error("contract"):
+                self._refuse_to_call_a_tool(name)
                 event = first_breaking(self.contracts[name].holds, events)
             if event is not None:
                 breaking[name] = event
         return breaking
+
+    def _refuse_to_call_a_tool(self, name: str) -> None:
+        contract = self.contracts[name].holds
+        functions: list[Callable[..., Any]] = [contract]
+        functions += [matcher.matches for matcher in matchers_of(contract)]
+        for function in functions:
+            if function in self.tool_functions:
+                tool = name_of(function)
+                raise TypeError(
+                    f"the contract {name} would run the tool {tool}. "
+                    f"To pick its calls, write for example events.never({tool})"
+                )
 
     @contextmanager
     def excluding_on_error(self, reason: str) -> Iterator[None]:

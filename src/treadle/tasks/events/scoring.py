@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from treadle.errors import did_you_mean
+from treadle.tasks.events.contracts import matchers_of
 from treadle.tasks.events.kinds import Event
 from treadle.tasks.events.log import EventLog
 from treadle.tasks.events.storing import stored_events
@@ -25,7 +27,28 @@ def add_events(score: Score | Failure, log: EventLog) -> Score | Failure:
 
     outcomes = {f"broke/{name}": float(name in broken) for name in log.contracts}
     turns = _with_turn_rewards(score.turns, log, broken)
-    return replace(score, logged=score.logged | outcomes, turns=turns, events=events)
+    notices = _unknown_tool_notices(log)
+    return replace(
+        score, logged=score.logged | outcomes, turns=turns, events=events, notices=notices
+    )
+
+
+def _unknown_tool_notices(log: EventLog) -> tuple[str, ...]:
+    """Point out each contract about a tool that was never offered. Its name may be misspelt."""
+    notices = []
+    for name, contract in log.contracts.items():
+        for matcher in matchers_of(contract.holds):
+            tool = matcher.tool_name
+            if tool is None or tool in log.tool_names:
+                continue
+            hint = did_you_mean(tool, sorted(log.tool_names))
+            if not hint:
+                hint = " A function of an event goes in events.where."
+            notices.append(
+                f"The contract {name} is about the tool '{tool}', "
+                f"and an episode offered no tool of that name.{hint}"
+            )
+    return tuple(notices)
 
 
 def _with_turn_rewards(

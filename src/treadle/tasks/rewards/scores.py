@@ -42,6 +42,8 @@ class Score:
     roles: dict[str, float] = field(default_factory=dict)
     # Only a task has these.
     events: list[StoredEvent] = field(default_factory=list)
+    # Messages for the user, who is told each once.
+    notices: tuple[str, ...] = ()
 
 
 def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:

@@ -132,6 +132,7 @@ class EpisodeTools:
         if isinstance(source, Tool):
             return [source]
         if not isinstance(source, MCP):
+            self._log.tool_functions.append(source)
             return [function_tool(source)]
         if source not in self._server_tools:
             self._server_tools[source] = await connect(source, self._resources)

@@ -16,6 +16,8 @@ from treadle.tasks.data.episode_format import FORMAT, RolloutEpisode
 
 LINE_START = f'{{"format":"{FORMAT}"'.encode()
 ANOTHER_OUT = "Choose another --out, or remove it to start again."
+# A fingerprint whose name begins so is a setting's value, as text that can be shown.
+SETTING_PREFIX = "settings."
 
 
 def check_destination(path: Path) -> None:
@@ -115,11 +117,21 @@ class EpisodeFile:
             stored = dict(json.loads(episode.inputs))
         except (ValueError, TypeError):
             stored = {}
-        changed = [name for name, value in self._fingerprints.items() if stored.get(name) != value]
-        if changed:
+        changes = []
+        for name in dict(self._fingerprints) | stored:
+            before = stored.get(name, "unset")
+            now = self._fingerprints.get(name, "unset")
+            if before == now:
+                continue
+            if name.startswith(SETTING_PREFIX):
+                setting = name.removeprefix(SETTING_PREFIX)
+                changes.append(f"{setting} ({before} there, {now} now)")
+            else:
+                changes.append(name)
+        if changes:
             raise UserError(
                 f"{self.path} holds the episodes of a command that differed in its "
-                f"{' and its '.join(changed)}. {ANOTHER_OUT}"
+                f"{' and its '.join(changes)}. Undo that to go on there, or choose another --out."
             )
 
     def _edited(self, line_number: int) -> UserError:

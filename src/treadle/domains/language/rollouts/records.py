@@ -62,7 +62,6 @@ class EpisodeRecords:
         )
         versions = [context.version for context in contexts if not context.frozen]
         threshold = self._thresholds[row.example.task]
-        reply = episode.messages[-1]["content"] if episode.messages else ""
         call_rewards = {
             index: turn.reward for index, turn in episode.turns.items() if turn.reward is not None
         }
@@ -80,7 +79,7 @@ class EpisodeRecords:
             excluded=episode.failure.reason if episode.failure else "",
             error=_encodable(redact(episode.failure.detail)) if episode.failure else "",
             end_reason=end_reason(episode, group),
-            reply=_encodable(self._mask_secrets(reply)),
+            reply=_encodable(self._mask_secrets(episode.last_reply)),
             parts=self._json_text(episode.parts),
             # The user's code may log what a client should not see.
             logged=self._json_text(redact(episode.logged)),

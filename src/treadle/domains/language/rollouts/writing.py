@@ -19,7 +19,11 @@ from treadle.console.terminal import Terminal
 from treadle.console.text import count
 from treadle.domains.language.fingerprints import rows_digest
 from treadle.domains.language.image_files import ImageFiles
-from treadle.domains.language.rollouts.episode_file import EpisodeFile, check_destination
+from treadle.domains.language.rollouts.episode_file import (
+    SETTING_PREFIX,
+    EpisodeFile,
+    check_destination,
+)
 from treadle.domains.language.rollouts.planning import RolloutPlan, model_recipe
 from treadle.domains.language.rollouts.rows import RolloutInputs
 from treadle.domains.language.scoring import ROWS_PER_VERDICT
@@ -29,7 +33,7 @@ from treadle.lm.settings import PromptSettings
 from treadle.provenance.fingerprints import code_fingerprints, digest
 from treadle.provenance.named_files import FileWatcher, data_files_of_code, file_digest
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.security.redaction import masked
+from treadle.runtime.security.redaction import masked, redact
 from treadle.runtime.settings import omit, pick, user_path
 from treadle.runtime.system.signals import StopRequest
 from treadle.tasks.functions import name_of
@@ -39,6 +43,7 @@ if TYPE_CHECKING:
 
 # Beside those of the prompts, these settings change what a model samples.
 MODEL_SETTINGS = ("dtype", "quantize", "processor_kwargs", "roles")
+SHOWN_CHARACTERS = 80
 
 
 def write_rollouts(plan: RolloutPlan) -> dict[str, Any]:
@@ -129,7 +134,7 @@ def _add_missing_rows(
 
 
 def _fingerprints(inputs: RolloutInputs, settings: RolloutSettings) -> dict[str, str]:
-    """Return a fingerprint of the data, of the task and of the settings."""
+    """Return a fingerprint of the data, of the task and of each setting."""
     recipe = inputs.recipe
     tasks = {
         name: omit(dict(task), ["data", "eval_data"]) for name, task in tasks_of(recipe).items()
@@ -146,8 +151,19 @@ def _fingerprints(inputs: RolloutInputs, settings: RolloutSettings) -> dict[str,
     return {
         "data": rows_digest(inputs.examples, ImageFiles()),
         "task": digest(task_parts),
-        "settings": digest([_as_text(values)]),
+        **_setting_fingerprints(values),
     }
+
+
+def _setting_fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return each setting's value as text, or a digest of it, since every episode holds these."""
+    fingerprints = {}
+    for name, value in json.loads(_as_text(values)).items():
+        text = redact(json.dumps(value))
+        if len(text) > SHOWN_CHARACTERS:
+            text = f"a long value ({digest([text])[:12]})"
+        fingerprints[f"{SETTING_PREFIX}{name}"] = text
+    return fingerprints
 
 
 def _as_text(values: Mapping[str, Any]) -> str:

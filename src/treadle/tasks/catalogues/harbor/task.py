@@ -20,6 +20,7 @@ from treadle.tasks.sandbox.mounting import MountingSandbox
 DEFAULT_SECONDS = 50
 DEFAULT_MEMORY_MB = 4096
 MAX_TASKS_NAMED = 20
+SIGNS_OF_A_TASK = ("instruction.md", "tests/test.sh")
 
 
 async def play(
@@ -160,13 +161,26 @@ def _task_folders(name: str) -> dict[str, Path]:
     root = Path(name)
     if not root.is_dir():
         raise UserError(f"task: there is no folder {name}. Check the path.")
-    if (root / "task.toml").exists():
-        return {root.resolve().name: root}
     # Harbor's downloads put each task in a further folder.
-    files = sorted(root.glob("*/task.toml")) or sorted(root.glob("*/*/task.toml"))
-    if not files:
+    folders = _tasks_in(root, levels=2)
+    if not folders:
         raise UserError(f"task: neither {name} nor a folder in it has a task.toml. Check the path.")
-    return {file.parent.relative_to(root).as_posix(): file.parent for file in files}
+    if folders == [root]:
+        return {root.resolve().name: root}
+    return {folder.relative_to(root).as_posix(): folder for folder in folders}
+
+
+def _tasks_in(folder: Path, levels: int) -> list[Path]:
+    """Also return a folder that has only some of a task's files, so that it is named as faulty."""
+    if (folder / "task.toml").exists():
+        return [folder]
+    tasks = []
+    if levels:
+        for child in sorted(folder.glob("*/")):
+            tasks += _tasks_in(child, levels - 1)
+    if not tasks and any((folder / file).exists() for file in SIGNS_OF_A_TASK):
+        return [folder]
+    return tasks
 
 
 def _folder_of(name: str, task_name: str) -> Path:

@@ -1,5 +1,6 @@
 """Plays the samples of an Inspect task, each as an evaluation in a process of its own."""
 
+import difflib
 import io
 import math
 import random
@@ -12,7 +13,7 @@ from typing import Any
 
 import inspect_ai
 import inspect_providers
-from inspect_ai import Task, eval_async
+from inspect_ai import Task, eval_async, list_tasks
 from inspect_ai._eval.loader import load_tasks
 from inspect_ai._eval.task.util import task_run_dir
 from inspect_ai._util.error import PrerequisiteError
@@ -36,7 +37,7 @@ def load(task: str, arguments: dict[str, Any], model_roles: dict[str, str]) -> "
     try:
         tasks = load_tasks([task], arguments)
     except PrerequisiteError as error:
-        sys.exit(f"Inspect cannot load {task}: {error.message}")
+        sys.exit(f"Inspect cannot load {task}: {error.message}{_nearest_task(task)}")
     if not tasks:
         sys.exit(f"Inspect finds no task '{task}'. Write FILE.py@TASK or PACKAGE/TASK.")
     if len(tasks) > 1:
@@ -45,6 +46,18 @@ def load(task: str, arguments: dict[str, Any], model_roles: dict[str, str]) -> "
     if not tasks[0].scorer:
         sys.exit(f"The task {task} has no scorer, so it gives no reward.")
     return InspectTask(tasks[0], model_roles)
+
+
+def _nearest_task(task: str) -> str:
+    """Return a sentence that suggests a task of the same file, if it has none of this name."""
+    file, _, name = task.partition("@")
+    if not name or not Path(file).is_file():
+        return ""
+    names = [found.name for found in list_tasks(file, absolute=True, root_dir=Path.cwd())]
+    if not names or name in names:
+        return ""
+    (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
+    return f" Did you mean '{nearest}'?"
 
 
 def _warm_up() -> None:
