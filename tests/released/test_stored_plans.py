@@ -53,7 +53,7 @@ def remove_newer(loaded, **defaults):
 
 def old_episode(episode):
     old = as_loaded(Trajectory, episode) | {"drafted": 0}
-    remove_newer(old, is_retry=False, is_branch=False, events=[])
+    remove_newer(old, is_retry=False, is_branch=False, events=[], reply_before_frozen=None)
     for call in old["calls"]:
         extras = call.pop("extras")
         call["witnesses"] = extras.pop("check_logprobs", [])

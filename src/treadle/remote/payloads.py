@@ -187,7 +187,10 @@ def _check_episode(episode: Trajectory, note: Note) -> None:
     if not all(0 <= index < len(episode.calls) for index in call_indices):
         raise ValueError("has a turn that has no call")
     lacks_messages = episode.calls and not episode.messages
-    if lacks_messages or not all(_is_text(message) for message in episode.messages):
+    messages = list(episode.messages)
+    if episode.reply_before_frozen is not None:
+        messages.append(episode.reply_before_frozen)
+    if lacks_messages or not all(_is_text(message) for message in messages):
         raise ValueError("has messages that are not text")
 
 
@@ -207,6 +210,11 @@ def _check_meaning_of_extras(episode: Trajectory) -> None:
 
 def _is_text(message: Message) -> bool:
     has_text = all(isinstance(message.get(key), str) for key in ("role", "content"))
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list):
+        return False
+    if not all(isinstance(call, dict) and "function" in call for call in calls):
+        return False
     return has_text and isinstance(message.get("images", []), list)
 
 
