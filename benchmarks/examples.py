@@ -1,6 +1,6 @@
 """With the real model: what each example and each catalogue's task gains on its held-out rows.
 
-Every run has the example's own recipe, or for a catalogue no setting but the task, and a seed.
+Every run has the example's own recipe, or for a catalogue only the task. Further flags are passed on.
 """
 
 import argparse
@@ -23,12 +23,12 @@ def cpu_seconds_of_children():
     return usage.ru_utime + usage.ru_stime
 
 
-def train(name, seed, folder):
+def train(name, seed, flags, folder):
     """Train in a process of its own, and return the run's verdict with its CPU minutes."""
     what = ["--model", MODEL, "--task", name]
     if name in EXAMPLES:
         what = [str(treadle.init(name, folder / "example"))]
-    command = [sys.executable, "-m", "treadle", "train", *what, "--seed", str(seed)]
+    command = [sys.executable, "-m", "treadle", "train", *what, *flags, "--seed", str(seed)]
     start = cpu_seconds_of_children()
     subprocess.run([*command, "--out", str(folder / "run")], check=True, stdout=sys.stderr)
     verdict = json.loads((folder / "run" / "verdict.json").read_text())
@@ -39,13 +39,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=EXAMPLES, help="examples, or CATALOGUE:NAME")
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
 
     for name in arguments.names:
         verdicts = []
         for seed in arguments.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                verdicts.append(train(name, seed, Path(folder)))
+                verdicts.append(train(name, seed, flags, Path(folder)))
         before = fmean(verdict["before"]["mean"] for verdict in verdicts)
         after = [verdict["after"]["mean"] for verdict in verdicts]
         minutes = fmean(verdict["cpu_minutes"] for verdict in verdicts)

@@ -29,11 +29,11 @@ EXPERT = [
 def make_question(seed: int) -> tuple[str, int]:
     """Return a question and its answer. The router is not told how hard it is."""
     rng = random.Random(seed)
-    digit = rng.randint(2, 9)
+    digit, factor = rng.choices(range(2, 10), k=2)
     left, right = rng.sample(range(12, 50), 2)
     questions = [
         (f"Which is larger, {left} or {right}?", max(left, right)),
-        (f"What is {left} * {digit}?", left * digit),
+        (f"What is {digit} * {factor}?", digit * factor),
         (f"What is the remainder of {left}{right} divided by 97?", int(f"{left}{right}") % 97),
     ]
     return rng.choice(questions)
