@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +21,8 @@ import treadle
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import runs
 import tiny
+import warm
+import warm_ray
 from nodes import descendants, eventually, kill, local_cluster, processes_of_runs
 
 NODES = 3
@@ -61,11 +63,12 @@ async def reward(completion):
 
 
 class Chaos:
-    def __init__(self, folder, nodes, rng, deterministic):
+    def __init__(self, folder, nodes, rng, deterministic, forked):
         self.folder = folder
         self.nodes = nodes
         self.rng = rng
         self.deterministic = deterministic
+        self.forked = forked
         self.run = treadle.Run(folder / "run")
         self.start_driver()
 
@@ -79,7 +82,6 @@ class Chaos:
             "--resume",
         ]
         command = [
-            sys.executable,
             "-m",
             "treadle",
             "train",
@@ -87,7 +89,11 @@ class Chaos:
             "--out=run",
             f"--ray={self.nodes.address}",
         ]
-        self.driver = subprocess.Popen(command + flags, cwd=self.folder, stdout=sys.stderr)
+        options = {"cwd": self.folder, "stdout": sys.stderr}
+        if self.forked:
+            self.driver = warm.Popen(command + flags, **options)
+        else:
+            self.driver = subprocess.Popen([sys.executable, *command, *flags], **options)
 
     def wait_for_a_new_step(self):
         steps = len(self.run.metrics)
@@ -175,6 +181,11 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--forked",
+        action="store_true",
+        help="fork the drivers and actors from a process that has imported torch, which is quicker",
+    )
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
     started = time.monotonic()
@@ -183,10 +194,11 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_inputs(folder, arguments.deterministic)
-        with local_cluster() as nodes:
+        forking = warm_ray.forked_workers() if arguments.forked else nullcontext()
+        with forking, local_cluster() as nodes:
             for _ in range(NODES):
                 nodes.add(CPUS)
-            chaos = Chaos(folder, nodes, rng, arguments.deterministic)
+            chaos = Chaos(folder, nodes, rng, arguments.deterministic, arguments.forked)
             for number, fault in enumerate(faults):
                 if not number or rng.random() > OVERLAPPING:
                     chaos.wait_for_a_new_step()

@@ -33,6 +33,9 @@ LIBRARIES = [
 KILL = signal.SIGUSR1
 PASSED_ON = {signal.SIGINT: signal.SIGINT, signal.SIGTERM: signal.SIGTERM, KILL: signal.SIGKILL}
 STREAMS = [0, 1, 2]
+# Ray names a process by overwriting its command line, which it finds just before the first
+# variable. So that one must stay where it is in memory.
+FIRST_VARIABLE = "FORKED_BY_WARM"
 
 
 class Popen(subprocess.Popen):
@@ -67,7 +70,7 @@ def server():
             [sys.executable, "-P", __file__, "serve", str(listener.fileno())],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
+            env={FIRST_VARIABLE: "1", **os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
         )
     return process, folder
 
@@ -141,8 +144,12 @@ def become(streams, arguments, folder, environment):
     sys.stdout = os.fdopen(1, "w", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     os.chdir(folder)
-    os.environ.clear()
+    for name in os.environ.keys() - {FIRST_VARIABLE}:
+        del os.environ[name]
+    environment.pop(FIRST_VARIABLE, None)
     os.environ.update(environment)
+    # The server has remembered its own TMPDIR.
+    tempfile.tempdir = None
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
 
     if arguments[0] == "-m":

@@ -8,6 +8,8 @@ import pytest
 import tomli_w
 import torch
 import toys
+import warm
+import warm_ray
 from nodes import adopting_orphans, descendants, eventually, kill
 from runs import same_checkpoints, warned
 from safetensors.torch import load_file
@@ -36,11 +38,18 @@ SAC = {
 }
 
 
-def start(**settings):
+@pytest.fixture(autouse=True, scope="module")
+def _warm_server():
+    """It starts first, so that no test takes it for a process of its own run."""
+    warm.server()
+
+
+def start(forks=True, **settings):
     Path("recipe.toml").write_text(tomli_w.dumps(settings))
-    return subprocess.Popen(
-        [sys.executable, "-m", "treadle", "train", "recipe.toml", "--out", "run", "--resume"]
-    )
+    words = ["train", "recipe.toml", "--out", "run", "--resume"]
+    if forks:
+        return warm.Popen(warm_ray.treadle_command(*words))
+    return subprocess.Popen([sys.executable, "-m", "treadle", *words])
 
 
 def wait_for_steps(process, count):
@@ -54,7 +63,7 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
     settings = QUICK | SAC | {"staleness": 1, "checkpoint_every": 3}
     with adopting_orphans():
         before = set(descendants())
-        driver = start(**settings, workers=2, steps=10**6)
+        driver = start(**settings, forks=False, workers=2, steps=10**6)
         wait_for_steps(driver, 4)
         kill(descendants("ray::TreadleWorker")[0])
         assert eventually(lambda: warned(RUN, "was lost"))

@@ -1,4 +1,4 @@
-"""Whole runs on real Ray clusters on loopback. Each process imports torch, so each test checks much."""
+"""Whole runs on real Ray clusters on loopback. A cluster is slow to start, so each test checks much."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ import pytest
 import tomli_w
 import torch
 import warm
+import warm_ray
 from nodes import (
     adopting_orphans,
     assert_only_on_loopback,
@@ -46,8 +47,10 @@ def _warm_server():
     warm.server()
 
 
-def command(settings):
+def command(settings, forks_workers=True):
     Path("recipe.toml").write_text(tomli_w.dumps(settings))
+    if forks_workers:
+        return warm_ray.treadle_command("train", "recipe.toml")
     return ["-m", "treadle", "train", "recipe.toml"]
 
 
@@ -91,7 +94,7 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     settings["warmup_steps"] = 60
     with adopting_orphans():
         before = set(descendants())
-        driver = warm.Popen(command(settings | {"workers": 2, "steps": 10**6}))
+        driver = warm.Popen(command(settings | {"workers": 2, "steps": 10**6}, forks_workers=False))
         wait_for_line(driver, lambda line: line["step"] >= 5)
         assert_only_on_loopback(set(descendants()) - before)
         driver.kill()
@@ -113,7 +116,8 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     for run in (RUN, whole):
         set_next_rate(run, TOO_HIGH_RATE)
     treadle.resume("whole", steps=steps + 1)
-    last = treadle.resume("run", learners=2, steps=steps + 2, checkpoint_every=1).metrics[-1]
+    with warm_ray.forked_workers():
+        last = treadle.resume("run", learners=2, steps=steps + 2, checkpoint_every=1).metrics[-1]
     on_two, on_one = RUN.metrics[steps], whole.metrics[steps]
     assert on_two["shortened"] == on_one["shortened"] == 1
     assert 0 < on_two["lr"] < TOO_HIGH_RATE * (steps + 1) / settings["warmup_steps"] / 3
@@ -171,7 +175,7 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(
         "cluster": labels | {"worker_cpus": 1, "learner_cpus": 1, "timeout": 15, "files": ["*.txt"]}
     }
 
-    with local_cluster() as nodes:
+    with warm_ray.forked_workers(), local_cluster() as nodes:
 
         def add(role):
             monkeypatch.setenv("NODE", role)
@@ -233,7 +237,7 @@ def test_a_search_runs_on_a_node_and_an_impossible_request_says_what_it_waited_f
         "    return gymnasium.make('CartPole-v1', max_episode_steps=5)\n"
     )
     search = "tune --env plant.py:make --steps 1 --num-envs 1 --rollout-steps 8 --trials 2 --json"
-    with local_cluster() as nodes:
+    with warm_ray.forked_workers(), local_cluster() as nodes:
         with monkeypatch.context() as patch:
             patch.setenv("NODE", "node")
             nodes.add(2, pool="spot")
@@ -298,9 +302,9 @@ def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced
 @pytest.mark.alone
 def test_a_short_chaos_run_ends_with_the_weights_of_an_undisturbed_one():
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
-    assert (
-        subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0
-    )  # one of each kind
+    # There are six kinds of fault.
+    words = ["--faults", "6", "--forked"]
+    assert subprocess.run([sys.executable, script, *words], timeout=900).returncode == 0
 
 
 def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
@@ -354,11 +358,12 @@ def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_rank
     settings |= {"processes": 2}
     with adopting_orphans():
         before = set(descendants())
-        driver = warm.Popen(command(settings | {"workers": 1, "steps": 10**6}))
+        driver = warm.Popen(command(settings | {"workers": 1, "steps": 10**6}, forks_workers=False))
         wait_for_line(driver, lambda line: line["step"] >= 7)
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60)
-    lines = treadle.resume("run", workers=0, learners=2, steps=len(RUN.metrics) + 6).metrics
+    with warm_ray.forked_workers():
+        lines = treadle.resume("run", workers=0, learners=2, steps=len(RUN.metrics) + 6).metrics
     assert_nothing_lost_or_repeated("run", rows=8)
     for name, bound in (("a", 1), ("b", 0)):
         updates = [line for line in lines if line[f"policy/{name}/groups"]]
@@ -398,7 +403,7 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
         "publish_every": 2,
         "steps": 10**6,
     }
-    with adopting_orphans():
+    with warm_ray.forked_workers(), adopting_orphans():
         worker = warm.Popen(["-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"])
         verified = []
 

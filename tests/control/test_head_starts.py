@@ -2,8 +2,6 @@
 
 import contextlib
 import shutil
-import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ import pytest
 import tomli_w
 import torch
 import toys
+import warm
 from nodes import eventually
 from runs import episodes, same_checkpoints, warned
 from safetensors.torch import load_file
@@ -336,7 +335,7 @@ def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offlin
     for name in stages:
         home = treadle.Run(Path("run" if name == "student" else f"run/stages/{name}"))
         process, words = (
-            subprocess.Popen([sys.executable, "-m", "treadle", *words]),
+            warm.Popen(["-m", "treadle", *words]),
             ["resume", "run"],
         )
         while process.poll() is None and len(home.metrics) < 6:
