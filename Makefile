@@ -1,6 +1,8 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
+# CI sets this to uv, which is quicker, but does not read pip's configuration.
+INSTALLER := $(BIN)/pip install
 
 .PHONY: demo quick test install docs gpu
 
@@ -38,5 +40,5 @@ docs: .venv/.installed
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALLER) --quiet --editable '.[dev]'
 	touch $@
