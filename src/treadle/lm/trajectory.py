@@ -112,8 +112,6 @@ class Trajectory:
     calls: list[Call] = field(default_factory=list)
     # The last call's conversation, with its reply.
     messages: list[Message] = field(default_factory=list)
-    # The trained model's last reply that a frozen policy's call has followed.
-    reply_before_frozen: Message | None = None
     # An excluded episode has a failure and no reward.
     reward: float | None = None
     failure: Failure | None = None
@@ -125,6 +123,8 @@ class Trajectory:
     role_rewards: dict[str, float] = field(default_factory=dict)
     # With roles: the conversation of each call that no later one continues, by index.
     conversations: dict[int, list[Message]] = field(default_factory=dict)
+    # The trained model's last reply that a frozen policy's call has followed.
+    reply_before_frozen: Message | None = None
     # What happened in a task, step by step.
     events: list[StoredEvent] = field(default_factory=list)
     # Its task's name in a mix.
