@@ -5,11 +5,11 @@ number and prediction, as a JSON list. Rows end nearly in order, so neither goin
 them needs memory for more than a few.
 """
 
-import fcntl
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from treadle.domains.language.output_lock import lock_output
 from treadle.errors import UserError
 from treadle.lm.prediction.forms import Prediction
 
@@ -27,7 +27,7 @@ class Journal:
         self._finished_later: set[int] = set()
         self.has_problems = False
         try:
-            self._lock(out)
+            lock_output(self._file, out)
             self._take_over(dict(identity))
         except BaseException:
             self._file.close()
@@ -65,14 +65,6 @@ class Journal:
     def remove(self) -> None:
         """Delete the journal."""
         self.path.unlink(missing_ok=True)
-
-    def _lock(self, out: Path) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another command is writing {out}. Stop it, or choose another --out."
-            ) from None
 
     def _take_over(self, identity: dict[str, str]) -> None:
         """Count the rows that are finished, and cut off a line that a kill left unfinished."""

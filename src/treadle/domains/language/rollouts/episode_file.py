@@ -4,12 +4,12 @@ A row's episodes are appended together. So a kill can only leave an unfinished r
 which the next command cuts off. Nothing else is ever removed or changed.
 """
 
-import fcntl
 import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from treadle.domains.language.output_lock import lock_output
 from treadle.domains.language.rollouts.tally import Tally
 from treadle.errors import UserError
 from treadle.tasks.data.episode_format import FORMAT, RolloutEpisode
@@ -51,7 +51,7 @@ class EpisodeFile:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+b")
         try:
-            self._lock()
+            lock_output(self._file, self.path)
             self._take_over()
         except BaseException:
             self._file.close()
@@ -72,14 +72,6 @@ class EpisodeFile:
         with self._file:
             self._file.flush()
             os.fsync(self._file.fileno())
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another command is writing {self.path}. Stop it, or choose another --out."
-            ) from None
 
     def _take_over(self) -> None:
         """Count the rows that are finished, and cut off one that a kill left unfinished."""
